@@ -13,9 +13,14 @@ from pathlib import Path
 import pytest
 from vendor import BUILD, FULL, ROOT, Environment, run, script
 
-# To save minutes of compiling, the tool is installed with little optimisation. The device gets all of it.
-LEVELS = dict.fromkeys(["", "-abi", "-cli", "-device", "-device-cpu", "-kernels", "-proto"], 0)
-LEVELS |= {"-conformance": 1, "-host": 1}
+# To save minutes, a vendor's crate and its copy of the SDK get little optimisation, except at full size.
+QUICK_RUSTC = """
+case "$CARGO_PKG_NAME" in
+  tfplug-conformance | tfplug-device | tfplug-host | tfplug-kernels) set -- "$@" -Copt-level=1 -Clto=off ;;
+  tfplug* | acme) set -- "$@" -Copt-level=0 ;;
+esac
+exec "$@"
+"""
 
 
 def source_files():
@@ -50,9 +55,11 @@ def repository(tmp_path_factory):
 def home(tmp_path, monkeypatch):
     """An empty folder. Cargo installs beside it, and shares the checkout's compiled dependencies."""
     (tmp_path / "bin").mkdir()
-    levels = [f"--config=profile.release.package.tfplug{name}.opt-level={it}" for name, it in LEVELS.items()]
-    cargo = shlex.quote(shutil.which("cargo"))
-    script(tmp_path / "bin/cargo", f'[ "$1" = install ] && set -- "$@" {shlex.join(levels)}; {cargo} "$@"')
+    script(tmp_path / "rustc", 'exec "$@"' if FULL else QUICK_RUSTC)
+    cargo, rustc = shlex.quote(shutil.which("cargo")), shlex.quote(str(tmp_path / "rustc"))
+    # An install shares the checkout's libraries too. A level of its own keeps its tool from replacing ours.
+    install = f'exec {cargo} "$@" --config=profile.release.package.tfplug-cli.opt-level=0'
+    script(tmp_path / "bin/cargo", f'[ "$1" = install ] && {install}\nRUSTC_WRAPPER={rustc} {cargo} "$@"')
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
     monkeypatch.setenv("CARGO_INSTALL_ROOT", str(tmp_path))
     monkeypatch.setenv("CARGO_BUILD_BUILD_DIR", str(BUILD.parent))
