@@ -181,14 +181,6 @@ fn depth_to_space(cx: &mut Lowering) -> Result<()> {
     Ok(())
 }
 
-/// `[batch, spatial.., rest..]` as `[blocks.., batch, spatial / blocks.., rest..]`.
-fn blocks_first(space: &View, blocks: &[usize]) -> View {
-    blocks.iter().enumerate().fold(space.clone(), |view, (k, &block)| {
-        let axis = 2 * k + 1;
-        view.split_axis(axis, &[view.shape[axis] / block, block]).move_axis(axis + 1, k)
-    })
-}
-
 /// The first input, and the paddings or crops at `index`, which have a pair for each of the `blocks`.
 fn blocked(cx: &Lowering, blocks: &[usize], index: usize) -> Result<(View, Vec<[usize; 2]>)> {
     ensure!(!blocks.contains(&0), "All values in block_shape must be positive, but it is {blocks:?}");
@@ -213,7 +205,7 @@ fn space_to_batch(cx: &mut Lowering, blocks: &[usize], index: usize) -> Result<(
         space = cx.temporary(input.dtype, &padded);
         pad_into(cx, &space, &input, &[&[[0, 0]], &pairs[..]].concat(), None);
     }
-    cx.emit(&blocks_first(&space, blocks), &shape)
+    cx.emit(&space.blocks_first(blocks), &shape)
 }
 
 fn batch_to_space(cx: &mut Lowering, blocks: &[usize], index: usize) -> Result<()> {
@@ -232,7 +224,7 @@ fn batch_to_space(cx: &mut Lowering, blocks: &[usize], index: usize) -> Result<(
     }
     let output = cx.output(&shape)?;
     let space = if whole == shape { output.clone() } else { cx.temporary(input.dtype, &whole) };
-    let target = blocks_first(&space, blocks);
+    let target = space.blocks_first(blocks);
     cx.copy(&target, &input.reshape(&target.shape));
     if whole != shape {
         cx.copy(

@@ -240,6 +240,15 @@ impl View {
         self.reshape(&[&self.shape[..axis], sizes, &self.shape[axis + 1..]].concat())
     }
 
+    /// `[batch, spatial.., rest..]` as `[blocks.., batch, spatial / blocks.., rest..]`.
+    #[must_use]
+    pub fn blocks_first(&self, blocks: &[usize]) -> Self {
+        blocks.iter().enumerate().fold(self.clone(), |view, (k, &block)| {
+            let axis = 2 * k + 1;
+            view.split_axis(axis, &[view.shape[axis] / block, block]).move_axis(axis + 1, k)
+        })
+    }
+
     /// The same bits as another type of the same size.
     #[must_use]
     pub fn bitcast(&self, dtype: DType) -> Self {

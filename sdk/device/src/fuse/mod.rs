@@ -2,12 +2,13 @@
 //!
 //! Each pass takes a correct program to a correct one. All of them reason on views of buffers, so a program
 //! may write a buffer in pieces, in place, or many times. No pass lowers the precision of anything, though
-//! [`sums`], [`batch_sums`], [`widen`] and [`chain`] change the order of some additions.
+//! [`dilate`], [`sums`], [`batch_sums`], [`widen`] and [`chain`] change the order of some additions.
 
 mod batch_sums;
 mod chain;
 mod cut;
 mod dead;
+mod dilate;
 mod embed;
 mod formula;
 mod forward;
@@ -43,7 +44,8 @@ impl Program {
     #[must_use]
     pub fn fused(mut self, blocking: Option<Blocking>) -> Self {
         let batches = if blocking.is_some() { Batches::Nested } else { Batches::Flat };
-        let passes: [&dyn Fn(&mut Self); 7] = [
+        let passes: [&dyn Fn(&mut Self); 8] = [
+            &dilate::run,
             &|program| forward::run(program, batches),
             &batch_sums::run,
             &sums::run,
