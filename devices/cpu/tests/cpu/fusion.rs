@@ -1,6 +1,6 @@
 //! Fused programs against the same programs unfused.
 
-use tfplug_device::primitive::{Combiner, Matmul};
+use tfplug_device::primitive::{Combiner, Conv, ConvPass, Matmul, Slide};
 use tfplug_device::{Blocking, DType, Error, Primitive, Program, View};
 
 use crate::case::{Buffers, Case, SUBJECTS, awkward, scaled, small};
@@ -10,7 +10,7 @@ const TWO_CORES: Blocking = Blocking { cores: 2, cache_bytes: 1 << 20 };
 
 #[test]
 fn fusion_changes_no_result() {
-    let (mut steps, mut fused_steps, mut chains, mut faults) = (0, 0, 0, 0);
+    let (mut steps, mut fused_steps, mut chains, mut left_over, mut faults) = (0, 0, 0, 0, 0);
     for seed in 0..scaled(1500) {
         let Graph { program, externals, .. } = Graph::new(seed);
         let start = Buffers {
@@ -37,12 +37,14 @@ fn fusion_changes_no_result() {
             steps += program.primitives().count();
             fused_steps += fused.primitives().count();
             chains += fused.primitives().filter(|primitive| primitive.name() == "chain").count();
+            let is_rest = |step: &&Primitive| matches!(step, Primitive::Chain(chain) if chain.blocks == 1);
+            left_over += fused.primitives().filter(is_rest).count();
         }
         faults += usize::from(expected.faulted);
     }
     assert!(
-        2 * fused_steps < steps && chains > 500 && faults > 10,
-        "{fused_steps}/{steps}, {chains}, {faults}"
+        2 * fused_steps < steps && chains > 500 && left_over > 50 && faults > 10,
+        "{fused_steps}/{steps}, {chains}, {left_over}, {faults}"
     );
 }
 
@@ -154,12 +156,71 @@ fn narrow_parts_are_written_in_one_pass() {
 }
 
 #[test]
-fn rows_with_no_small_divisor_are_not_cut_into_crumbs() {
-    let mut program = Program::default();
-    let (x, totals) = (program.external(DType::F32, &[3001, 100]), program.external(DType::F32, &[3001]));
-    program.map(&x, |s| s.read(&x).sqrt());
-    program.reduce(&totals, &[100], Combiner::Max, |s| s.read(&x));
-    assert_eq!(names(&program.fused(Some(TWO_CORES))), ["map", "reduce"]);
+fn rows_with_no_small_divisor_leave_a_few_over() {
+    for seed in 0..scaled(20) {
+        let mut case = Case::new(seed);
+        let (rows, width) = (case.pick(&[1009, 2 * 1013, 3001]), case.rng.usize(2..12));
+        let [x, y] = [(); 2].map(|()| case.array(DType::F32, &[rows, width], small));
+        let [weights, gradient] = [(); 2].map(|()| case.array(DType::F32, &[width, width], small));
+        let (totals, program) = (case.array(DType::F32, &[width], small), &mut case.program);
+        let hidden = product(program, &x, &weights);
+        program.map(&y, |s| s.read(&hidden).clamp(-2, 2));
+        program.reduce(&totals, &[rows], Combiner::Sum, |s| s.read(&y.transpose()));
+        program.push(Matmul { left: x.transpose(), right: y, output: gradient });
+        let fused = program.clone().fused(Some(Blocking { cores: 2, cache_bytes: rows * width * 3 }));
+        let blocks = fused.primitives().filter_map(|step| match step {
+            Primitive::Chain(chain) => Some(chain.blocks),
+            _ => None,
+        });
+        assert!(matches!(Vec::from_iter(blocks)[..], [4..=16, 1]), "seed {seed}\n{fused}");
+        let subject = &SUBJECTS[seed as usize % SUBJECTS.len()];
+        let [expected, actual] = [&*program, &fused].map(|program| subject.run(program, &case.memory));
+        case.signed_zeros = false;
+        assert_eq!(case.difference(&expected, &actual), None, "seed {seed}\n{fused}");
+    }
+}
+
+/// As `SpaceToBatchND`.
+fn dealt(program: &mut Program, images: &View, blocks: [usize; 2]) -> View {
+    let [batch, height, width, channels] = images.dims();
+    let shape = [batch * blocks[0] * blocks[1], height / blocks[0], width / blocks[1], channels];
+    program.contiguous(&images.blocks_first(&blocks), DType::F32).reshape(&shape)
+}
+
+#[test]
+fn a_convolution_of_dealt_pixels_is_a_dilated_one() {
+    for seed in 0..scaled(120) {
+        let mut case = Case::new(seed);
+        let pass = case.pick(&[ConvPass::Forward, ConvPass::ImageGrad, ConvPass::FilterGrad]);
+        let blocks = case.pick(&[[1, 2], [2, 2], [3, 1], [2, 4]]);
+        let [batch, channels, filters, size] = [(); 4].map(|()| case.rng.usize(1..4));
+        let (side, padding, stride) =
+            (case.rng.usize(4..7), case.rng.usize(..size), case.pick(&[1, 1, 1, 2]));
+        let [x, y] =
+            [(side, channels), ((side + padding - size) / stride + 1, filters)].map(|(side, channels)| {
+                case.array(DType::F32, &[batch, side * blocks[0], side * blocks[1], channels], small)
+            });
+        let (filter, program) =
+            (case.array(DType::F32, &[size, size, channels, filters], small), &mut case.program);
+        let [image, features] = [&x, &y].map(|images| dealt(program, images, blocks));
+        let result = match pass {
+            ConvPass::Forward => Some((&y, features.clone())),
+            ConvPass::ImageGrad => Some((&x, image.clone())),
+            ConvPass::FilterGrad => None,
+        };
+        let window = vec![Slide { size, stride, dilation: 1, padding }; 2];
+        program.push(Conv { pass, image, filter, features, window, groups: 1 });
+        if let Some((images, result)) = result {
+            let target = images.blocks_first(&blocks);
+            program.copy(&target, &result.reshape(&target.shape));
+        }
+        let fused = program.clone().fused(None);
+        assert!(stride > 1 || names(&fused) == ["conv"], "seed {seed}\n{fused}");
+        let subject = &SUBJECTS[seed as usize % SUBJECTS.len()];
+        let [expected, actual] = [&*program, &fused].map(|program| subject.run(program, &case.memory));
+        case.signed_zeros = false;
+        assert_eq!(case.difference(&expected, &actual), None, "seed {seed}\n{fused}");
+    }
 }
 
 #[test]

@@ -28,7 +28,7 @@ pub struct Graph {
 impl Graph {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let (batch, steps) = (rng.choice([2, 4, 6, 16, 32, 48]).unwrap(), rng.usize(2..30));
+        let (batch, steps) = (rng.choice([2, 4, 6, 16, 32, 48, 97]).unwrap(), rng.usize(2..30));
         let (program, externals, tensors, variables) = Default::default();
         let mut graph = Self { rng, program, externals, tensors, variables, batch };
         let shape = graph.shape();

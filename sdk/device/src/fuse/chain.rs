@@ -23,11 +23,13 @@ const MOST_STORED: usize = 6;
 const SMALLEST_BLOCK: usize = 8 << 10;
 /// More blocks than this gain nothing.
 const MOST_BLOCKS: usize = 1 << 12;
+/// Rows that the blocks leave over run on one core afterwards, so they may be only one in this many of a core's.
+const LEFT_OVER: usize = 32;
 
 /// What decides the blocks of some steps.
 #[derive(Clone, Copy)]
 struct Limits {
-    /// The number of blocks divides this.
+    /// The finest division that all the steps allow.
     rows: usize,
     most_blocks: usize,
     fair_blocks: usize,
@@ -51,10 +53,21 @@ impl Limits {
 
     /// The fewest blocks that keep the cores busy and fit in their caches, or else the most that there can be.
     fn blocks(self, Blocking { cores, cache_bytes }: Blocking) -> Option<usize> {
-        let is_balanced = |blocks: &usize| 8 * blocks >= 7 * blocks.next_multiple_of(cores);
-        let (wanted, mut best) = (self.footprint.div_ceil(cache_bytes / 2).min(self.fair_blocks), None);
+        let wanted = self.footprint.div_ceil(cache_bytes / 2).min(self.fair_blocks);
         let repaid = (self.footprint / SMALLEST_BLOCK).clamp(8 * cores, MOST_BLOCKS.max(8 * cores));
         let most = self.most_blocks.min(self.rows).min(repaid);
+        let exact = self.exact_blocks(wanted, most, cores);
+        // Where the rows have no divisor near the best number, a few are left over.
+        let best = wanted.max(2).next_multiple_of(cores).min(most / cores * cores);
+        let is_near = exact.is_some_and(|blocks| (best / 2 + 1..=2 * best).contains(&blocks));
+        let leaves_few = best > 1 && self.rows % best * LEFT_OVER * cores <= self.rows;
+        if leaves_few && !is_near { Some(best) } else { exact }
+    }
+
+    /// The best number of blocks that leaves no rows over.
+    fn exact_blocks(self, wanted: usize, most: usize, cores: usize) -> Option<usize> {
+        let is_balanced = |blocks: &usize| 8 * blocks >= 7 * blocks.next_multiple_of(cores);
+        let mut best = None;
         for blocks in (2..=most).filter(|&blocks| self.rows.is_multiple_of(blocks)).filter(is_balanced) {
             best = Some(blocks);
             if blocks >= wanted {
@@ -182,7 +195,7 @@ pub fn run(program: &mut Program, blocking: Blocking) {
         {
             Some(blocks) => {
                 let members = members.iter().filter_map(|&time| Some((&steps[time], cuts[time].as_ref()?)));
-                build(program, members, blocks, &uses);
+                build(program, members, limits.rows, blocks, &uses);
             }
             None => program.steps.extend(members.iter().map(|&time| steps[time].clone())),
         }
@@ -195,7 +208,7 @@ pub fn side_by_side(program: &mut Program, maps: &[&Step], blocking: Blocking) -
     let cuts: Vec<_> = maps.iter().map(|map| Cut::new(&map.primitive, blocking)).collect::<Option<_>>()?;
     let footprint = cuts.iter().map(|cut| cut.footprint).sum();
     let blocks = Limits { footprint, ..Limits::of(&cuts[0]) }.blocks(blocking)?;
-    build(program, maps.iter().copied().zip(&cuts), blocks, &[]);
+    build(program, maps.iter().copied().zip(&cuts), cuts[0].rows, blocks, &[]);
     Some(())
 }
 
@@ -210,26 +223,56 @@ struct Usage {
     local: usize,
 }
 
-/// Appends the chain, and then the steps that combine its partial results. `uses` counts each buffer's views.
+/// Equal blocks, from number `first` on. Distances are in the rows of [`Limits`].
+#[derive(Clone, Copy)]
+struct Stretch {
+    first: usize,
+    blocks: usize,
+    start: usize,
+    height: usize,
+}
+
+/// Appends the chain, another for the `rows` that it leaves over, and then the steps that combine their partial
+/// results. `uses` counts each buffer's views.
 fn build<'a>(
     program: &mut Program,
     members: impl Iterator<Item = (&'a Step, &'a Cut)>,
+    rows: usize,
     blocks: usize,
     uses: &[usize],
 ) {
-    let (mut body, mut totals, mut distances) = (Program::default(), vec![], vec![]);
+    let (rest, first_partial) = (rows % blocks, program.buffers.len());
+    let mut members = Vec::from_iter(members.map(|(step, cut)| (step.clone(), cut)));
+    let summing = members.iter_mut().filter(|(_, cut)| cut.partial);
+    let totals = Vec::from_iter(summing.map(|(step, _)| make_partial(program, step, blocks + rest.min(1))));
+    let whole = Stretch { first: 0, blocks, start: 0, height: rows / blocks };
+    let left_over = Stretch { first: blocks, blocks: 1, start: rows - rest, height: rest };
+    for stretch in [whole, left_over].into_iter().filter(|stretch| stretch.height > 0) {
+        let chain = chain(program, &members, rows, stretch, first_partial, uses);
+        program.steps.push(chain);
+    }
+    program.steps.extend(totals);
+}
+
+/// The chain for one stretch of so many `rows`. The buffers from `first_partial` on have a result of each block.
+fn chain(
+    program: &Program,
+    members: &[(Step, &Cut)],
+    rows: usize,
+    Stretch { first, blocks, start, height }: Stretch,
+    first_partial: usize,
+    uses: &[usize],
+) -> Step {
+    let (mut body, mut distances) = (Program::default(), vec![]);
     let mut usages = BTreeMap::<(usize, usize), Usage>::new();
     for (step, cut) in members {
-        let mut block =
-            Step { primitive: cut.first_block(&step.primitive, blocks), params: step.params.clone() };
-        let first_partial = program.buffers.len();
-        if cut.partial {
-            totals.push(make_partial(program, &mut block, blocks));
-        }
+        let own_rows = cut.rows / rows * height;
+        let block =
+            Step { primitive: cut.first_block(&step.primitive, own_rows), params: step.params.clone() };
         for (slot, (view, access)) in block.primitive.views().enumerate() {
             let distance = match view.buffer >= first_partial {
                 true => view.distinct_bytes(),
-                false => cut.step(slot, view) as usize * (cut.rows / blocks),
+                false => cut.step(slot, view) as usize * own_rows,
             };
             let usage = usages.entry((view.buffer, distance)).or_default();
             usage.views += 1;
@@ -251,7 +294,9 @@ fn build<'a>(
             } else {
                 usage.local = body.external(DType::U8, &[usage.end]).buffer;
                 let view = View::contiguous(buffer, DType::U8, &[usage.end + (blocks - 1) * distance]);
-                list.push(Spaced { view, distance });
+                let skipped =
+                    if buffer >= first_partial { distance * first } else { distance / height * start };
+                list.push(Spaced { view: View { offset: skipped as isize, ..view }, distance });
             }
         }
     }
@@ -263,8 +308,7 @@ fn build<'a>(
     let argument = |param: &Param| if let Param::Argument(index) = param { index + 1 } else { 0 };
     let arguments = body.steps.iter().flat_map(|step| &step.params).map(argument).max().unwrap_or(0);
     let primitive = Primitive::Chain(Chain { blocks, body: body.into(), reads, writes });
-    program.steps.push(Step { primitive, params: (0..arguments).map(Param::Argument).collect() });
-    program.steps.extend(totals);
+    Step { primitive, params: (0..arguments).map(Param::Argument).collect() }
 }
 
 /// Makes a block write what it has summed to a new temporary, and returns the step that combines all blocks'.

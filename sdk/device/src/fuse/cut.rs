@@ -79,33 +79,38 @@ impl Cut {
 
     /// The bytes from one row of a view to the next; zero if every block has all of it.
     pub fn step(&self, slot: usize, view: &View) -> isize {
-        self.axes[slot].map_or(0, |axis| view.strides[axis] * view.dtype.size() as isize)
+        self.axis(slot).map_or(0, |axis| view.strides[axis] * view.dtype.size() as isize)
     }
 
-    /// The primitive's first block, when there are `blocks`.
-    pub fn first_block(&self, primitive: &Primitive, blocks: usize) -> Primitive {
+    /// The primitive for its first `rows`.
+    pub fn first_block(&self, primitive: &Primitive, rows: usize) -> Primitive {
         let mut block = primitive.clone();
         for (slot, (view, _)) in block.views_mut().enumerate() {
-            *view = self.narrow(slot, view, blocks);
+            *view = self.narrow(slot, view, rows);
         }
         match &mut block {
-            Primitive::Map(Map { shape, .. }) => shape[0] /= blocks,
+            Primitive::Map(Map { shape, .. }) => shape[0] = rows,
             Primitive::Reduce(Reduce { shape, formula, .. }) => *shape = formula.inputs[0].shape.clone(),
             _ => {}
         }
         block
     }
 
-    fn narrow(&self, slot: usize, view: &View, blocks: usize) -> View {
-        self.axes[slot].map_or_else(|| view.clone(), |axis| view.narrow(axis, 0, self.rows / blocks))
+    fn narrow(&self, slot: usize, view: &View, rows: usize) -> View {
+        self.axis(slot).map_or_else(|| view.clone(), |axis| view.narrow(axis, 0, rows))
+    }
+
+    /// A step may have gained outputs for its partial results, which no block divides.
+    fn axis(&self, slot: usize) -> Option<usize> {
+        self.axes.get(slot).copied().flatten()
     }
 
     /// Whether, however both steps are divided alike, no block of one view meets another block of the other.
     pub fn agrees(&self, own: &Touch, other_cut: &Self, other: &Touch) -> bool {
         let reach = |cut: &Self, touch: &Touch| cut.step(touch.slot, &touch.view) as usize * cut.rows;
         let blocks = greatest_divisor(self.rows, other_cut.rows);
-        let [a, b] =
-            [(self, own), (other_cut, other)].map(|(cut, at)| extent(&cut.narrow(at.slot, &at.view, blocks)));
+        let [a, b] = [(self, own), (other_cut, other)]
+            .map(|(cut, at)| extent(&cut.narrow(at.slot, &at.view, cut.rows / blocks)));
         let window = (a.start.min(b.start)..a.end.max(b.end)).len();
         reach(self, own) == reach(other_cut, other) && window <= reach(self, own) / blocks
     }
