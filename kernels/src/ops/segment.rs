@@ -157,16 +157,23 @@ fn bincount(cx: &mut Lowering) -> Result<()> {
     let batched = dense && input.rank() == 2;
     let output = cx.output(&[&input.shape[..usize::from(batched)], &[size]].concat())?;
     let input = slices(&input, usize::from(batched));
-    let flag = cx.fault(Error::invalid("Input arr must be non-negative!"));
-    let bins = cx.compute(DType::I64, &input.shape, |s| {
-        let bin = s.read(&input).cast(DType::I64);
-        s.fault_if(bin.lt(0), &flag);
-        bin.is_below(size).select(s.position(0, [(0, size as isize)]) + bin, -1)
-    });
+    let negative = Error::invalid("Input arr must be non-negative!");
+    let bins = if batched {
+        let flag = cx.fault(negative);
+        cx.compute(DType::I64, &input.shape, |s| {
+            let bin = s.read(&input).cast(DType::I64);
+            s.fault_if(bin.lt(0), &flag);
+            bin.is_below(size).select(s.position(0, [(0, size as isize)]) + bin, -1)
+        })
+    } else {
+        cx.fail_if(&input.shape, negative, |s| s.read(&input).lt(0));
+        input
+    };
     let totals = output.flatten();
     if weights.is_empty() || binary {
         // Counting in floats would stop at the precision of the type.
-        let counts = cx.temporary(DType::I64, &totals.shape);
+        let dtype = if i32::try_from(bins.len()).is_ok() { DType::I32 } else { DType::I64 };
+        let counts = cx.temporary(dtype, &totals.shape);
         count_ids(cx, &counts, &bins);
         cx.map(&totals, |s| if binary { s.read(&counts).min(1) } else { s.read(&counts) });
     } else {

@@ -370,7 +370,17 @@ pub fn load(dtype: DType) -> Costed {
     (with_type!(dtype, T: bits => run::<T> as Kernel), ELEMENTARY)
 }
 
-const ROW_OPS: [Binary; 6] = [Binary::Add, Binary::Sub, Binary::Mul, Binary::Div, Binary::Min, Binary::Max];
+pub const ROW_OPS: [Binary; 6] =
+    [Binary::Add, Binary::Sub, Binary::Mul, Binary::Div, Binary::Min, Binary::Max];
+
+/// The place of `op` in [`ROW_OPS`].
+pub const fn row_op(op: Binary) -> usize {
+    let mut place = 0;
+    while ROW_OPS[place] as u8 != op as u8 {
+        place += 1;
+    }
+    place
+}
 
 /// Combines one row into another with one of [`ROW_OPS`].
 #[derive(Clone, Copy)]
@@ -395,7 +405,7 @@ impl RowOp {
                 }
             }
         }
-        let place = ROW_OPS.iter().position(|&known| known == op).expect("rows take only these");
+        let place = row_op(op);
         let scalar = with_type!(dtype, T: numbers => {
             [scalar::<T, 0>, scalar::<T, 1>, scalar::<T, 2>, scalar::<T, 3>, scalar::<T, 4>, scalar::<T, 5>][place]
         });

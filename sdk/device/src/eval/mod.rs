@@ -6,6 +6,7 @@
 mod compile;
 mod copy;
 mod fold;
+mod gather;
 mod grid;
 mod halves;
 mod index;
@@ -20,6 +21,7 @@ mod outlet;
 mod reduce;
 mod runs;
 mod scan;
+mod scatter;
 mod shuffle;
 mod sort;
 mod transpose;
@@ -72,8 +74,8 @@ impl HostKernel {
                 .map_or_else(|| map::MapKernel::new(isa, map).into(), Self::from),
             Primitive::Reduce(reduce) => reduce::ReduceKernel::new(isa, reduce).into(),
             Primitive::Matmul(product) => matmul::MatmulKernel::new(isa, product).into(),
-            Primitive::Gather(gather) => index::GatherKernel::new(isa, gather).into(),
-            Primitive::Scatter(scatter) => index::ScatterKernel::new(isa, scatter).into(),
+            Primitive::Gather(gather) => gather::GatherKernel::new(isa, gather).into(),
+            Primitive::Scatter(scatter) => scatter::ScatterKernel::new(isa, scatter).into(),
             Primitive::Scan(scan) => scan::ScanKernel::new(isa, scan).into(),
             Primitive::Sort(sort) => sort::SortKernel::sort(isa, sort).into(),
             Primitive::TopK(top) => sort::SortKernel::top_k(isa, top).into(),
