@@ -3,6 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use tfplug_device::eval::Workers;
 use tfplug_device::{
     Blocking, Description, Device, DevicePtr, Error, Memory, MemoryUsage, Prepared, Primitive, Program,
     Relaxations, Result, decompose,
@@ -82,6 +83,10 @@ impl Device for CpuDevice {
     fn blocking(&self) -> Option<Blocking> {
         let config = &self.shared.config;
         (config.accepts == Accepts::All).then(|| tuned::chain::blocking(config))
+    }
+
+    fn host_workers(&self) -> &dyn Workers {
+        &*self.shared.pool
     }
 }
 

@@ -94,6 +94,8 @@ impl Workers for Pool {
     }
 
     fn run(&self, parts: usize, task: &(dyn Fn(usize) + Sync)) {
+        // Any part may fall to a helper, so the caller must compute as they do.
+        let _floats = StandardFloats::enter();
         for first in 0..parts {
             let is_worth_sharing = self.threads() > 1 && (2..=u32::MAX as usize).contains(&(parts - first));
             if is_worth_sharing && let Some(_turn) = self.turn.try_lock() {

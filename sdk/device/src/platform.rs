@@ -1,5 +1,6 @@
 //! The root traits: a platform and its devices.
 
+use crate::eval::{Serial, Workers};
 use crate::{Blocking, Capabilities, Memory, Primitive, Program, Result, Stream};
 
 /// A kind of device, and the driver behind it.
@@ -77,6 +78,11 @@ pub trait Device: Memory + Send + Sync + 'static {
     /// Asks [fusion](Program::fused) for chains, which suit cores that each have a cache of their own.
     fn blocking(&self) -> Option<Blocking> {
         None
+    }
+
+    /// Lends threads to the ops that TensorFlow keeps in host memory, such as those on `int32`.
+    fn host_workers(&self) -> &dyn Workers {
+        &Serial
     }
 }
 

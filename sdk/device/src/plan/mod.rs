@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use staged::{Staged, host_words};
 pub use watch::{Launch, Watcher};
 
-use crate::eval::{HostKernel, Serial};
+use crate::eval::{HostKernel, Serial, Workers};
 use crate::{
     Arguments, Device, DevicePtr, KernelOf, Prepared, Primitive, Program, Relaxations, Result, Stream,
 };
@@ -118,7 +118,7 @@ impl<D: Device> Plan<D> {
     }
 }
 
-/// A [`Program`] made ready for the portable evaluator, to run on host memory on the calling thread.
+/// A [`Program`] made ready for the portable evaluator, to run on host memory.
 pub struct HostPlan(Schedule<HostKernel>);
 
 impl HostPlan {
@@ -127,17 +127,32 @@ impl HostPlan {
         Schedule::new(program, |primitive| Ok(HostKernel::new(primitive).map(Prepared::new))).map(Self)
     }
 
-    /// Runs the program to its end.
+    /// Runs the program to its end, on the calling thread.
     ///
     /// # Safety
     ///
     /// As for [`Plan::launch`], with addresses from [`DevicePtr::from_host`].
     pub unsafe fn run(&self, externals: &[DevicePtr], scalars: &[u64]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run_on(&Serial, externals, scalars) }
+    }
+
+    /// As [`run`](Self::run), sharing long work with `workers`.
+    ///
+    /// # Safety
+    ///
+    /// As for `run`.
+    pub unsafe fn run_on(
+        &self,
+        workers: &dyn Workers,
+        externals: &[DevicePtr],
+        scalars: &[u64],
+    ) -> Result<()> {
         let mut words = host_words(self.0.scratch_bytes())?;
         let scratch = words.as_mut_ptr();
         let launch = |kernel: &HostKernel, arguments: Arguments<'_>| {
             // SAFETY: scheduling checked every view against its buffer's size, and the caller vouches for those.
-            unsafe { kernel.run(arguments, &Serial) };
+            unsafe { kernel.run(arguments, workers) };
             Ok(())
         };
         // SAFETY: the flags are the first bytes of the scratch memory, and nothing is running.

@@ -73,7 +73,9 @@ impl<D: Device> Runnable<D> {
     ) -> Result<()> {
         match &self.plan {
             // SAFETY: the caller's promise.
-            AnyPlan::Host(plan) => unsafe { plan.run(externals, scalars) },
+            AnyPlan::Host(plan) => unsafe {
+                plan.run_on(context.device().host_workers(), externals, scalars)
+            },
             AnyPlan::Device { plan, scratch } => {
                 let scratch = scratch.as_ref().map(|dims| context.temporary_handle(dims)).transpose()?;
                 let address = scratch.as_ref().map_or(DevicePtr::NULL, |scratch| scratch.address());
