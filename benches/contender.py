@@ -13,7 +13,7 @@ from typing import Any
 import limits
 import numpy as np
 import tensorflow as tf
-from case import Case, Kind
+from case import Case, Kind, noise
 from tensorflow.python.framework.load_library import load_pluggable_device_library
 
 # How long one turn repeats its call.
@@ -36,8 +36,9 @@ def resident(field: str) -> int:
 class Runner:
     """The half that lives in the child process."""
 
-    def __init__(self, cases: Sequence[Case], plugin: Path | None, jit: bool) -> None:
-        self.cases, self.jit, self.start = cases, jit, resident("VmRSS")
+    def __init__(self, cases: Callable[[], Sequence[Case]], plugin: Path | None, jit: bool) -> None:
+        noise()
+        self.cases, self.jit, self.start = cases(), jit, resident("VmRSS")
         if plugin:
             load_pluggable_device_library(str(plugin))
         self.device = "/device:REF_HOST:0" if plugin else "/device:CPU:0"
@@ -113,10 +114,11 @@ def serve(pipe: Connection, *arguments: Any) -> None:
 
 
 class Contender:
-    """Starts a `Runner` by forking, so TensorFlow must not have run any op in this process."""
+    """Starts a `Runner`, which calls `cases` for its rows."""
 
-    def __init__(self, cases: Sequence[Case], plugin: Path | None = None, jit: bool = False) -> None:
-        context = multiprocessing.get_context("fork")
+    def __init__(self, cases: Callable[[], Sequence[Case]], plugin: Path | None, jit: bool) -> None:
+        # A forked process starts without its libraries' pages, and would count them again as its own memory.
+        context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(theirs, cases, plugin, jit), daemon=True)
         self.process.start()

@@ -1,6 +1,7 @@
 """Times the CPU plugin against TensorFlow's own CPU device and XLA, and prints the result as Markdown."""
 
 import argparse
+import functools
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ import chart
 import first_set
 import report
 import second_set
-from case import Case, Kind, noise
+from case import Case, Kind
 from contender import Contender, Failure
 from limits import Machine
 from timing import PLUGIN, TENSORFLOW, XLA, Result, compare
@@ -22,6 +23,12 @@ LIBRARY = Path(os.environ.get("TFPLUG_BUILD", ROOT / "target/release"), "libtfpl
 PAGE, CHART = ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg"
 SETS = {"first": first_set.cases, "second": second_set.cases}
 CONTENDERS = {TENSORFLOW: (None, False), XLA: (None, True), PLUGIN: (LIBRARY, False)}
+
+
+def chosen_cases(options: argparse.Namespace) -> list[Case]:
+    names = SETS if options.update or options.set == "both" else [options.set or "first"]
+    cases = [replace(case, group=name) for name in names for case in SETS[name]()]
+    return [case for case in cases if any(re.search(it, case.title) for it in options.patterns or [""])]
 
 
 def parse() -> tuple[argparse.Namespace, list[Case]]:
@@ -40,10 +47,7 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
         parser.error("--rounds must be at least 1")
     if TENSORFLOW in options.without and not options.quick:
         parser.error(f"--without {TENSORFLOW} needs --quick")
-    names = SETS if options.update or options.set == "both" else [options.set or "first"]
-    cases = [replace(case, group=name) for name in names for case in SETS[name]()]
-    if options.patterns:
-        cases = [case for case in cases if any(pattern.search(case.title) for pattern in options.patterns)]
+    cases = chosen_cases(options)
     if not cases:
         parser.error("no row matches; --list shows them")
     if not (options.list or PLUGIN in options.without or LIBRARY.is_file()):
@@ -53,7 +57,6 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
 
 def run(cases: list[Case], options: argparse.Namespace) -> Iterator[Result]:
     """The results of the rows that pass."""
-    noise()
     contenders: dict[str, Contender] = {}
     reusable = False
     for index, case in enumerate(cases):
@@ -62,7 +65,8 @@ def run(cases: list[Case], options: argparse.Namespace) -> Iterator[Result]:
             for contender in contenders.values():
                 contender.close()
             chosen = [name for name in CONTENDERS if name not in options.without]
-            contenders = {name: Contender(cases, *CONTENDERS[name]) for name in chosen}
+            rows = functools.partial(chosen_cases, options)
+            contenders = {name: Contender(rows, *CONTENDERS[name]) for name in chosen}
         try:
             result = compare(case, index, contenders, options.rounds, limit=not options.quick)
         except Failure as error:
