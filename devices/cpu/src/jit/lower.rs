@@ -40,6 +40,7 @@ const INT_MAX: Pair = (VEX_Vpmaxsd_ymm_ymm_ymmm256, EVEX_Vpmaxsd_zmm_k1z_zmm_zmm
 const INT_EQUAL: Pair = (VEX_Vpcmpeqd_ymm_ymm_ymmm256, EVEX_Vpcmpeqd_kr_k1_zmm_zmmm512b32);
 const INT_GREATER: Pair = (VEX_Vpcmpgtd_ymm_ymm_ymmm256, EVEX_Vpcmpgtd_kr_k1_zmm_zmmm512b32);
 const INT_TO_FLOAT: Pair = (VEX_Vcvtdq2ps_ymm_ymmm256, EVEX_Vcvtdq2ps_zmm_k1z_zmmm512b32_er);
+const FLOAT_TO_INT: Pair = (VEX_Vcvttps2dq_ymm_ymmm256, EVEX_Vcvttps2dq_zmm_k1z_zmmm512b32_sae);
 const SHIFT_LEFT: Pair = (VEX_Vpsllvd_ymm_ymm_ymmm256, EVEX_Vpsllvd_zmm_k1z_zmm_zmmm512b32);
 const SHIFT_RIGHT: Pair = (VEX_Vpsrlvd_ymm_ymm_ymmm256, EVEX_Vpsrlvd_zmm_k1z_zmm_zmmm512b32);
 const SHIFT_SIGNED: Pair = (VEX_Vpsravd_ymm_ymm_ymmm256, EVEX_Vpsravd_zmm_k1z_zmm_zmmm512b32);
@@ -271,6 +272,11 @@ impl<'a> Lanes<'a> {
         Self::apply(SQRT, None, &[self], false)
     }
 
+    /// The least `I32` stands for NaN, and for what is out of range.
+    fn truncated(self) -> Self {
+        Self::apply(FLOAT_TO_INT, None, &[self], false)
+    }
+
     fn is_number(self) -> bool {
         let builder = if let Self::Node(builder, _) = self { builder } else { return true };
         let id = builder.id(self);
@@ -394,6 +400,12 @@ impl<'a> Lanes<'a> {
                 Self::pick(self.compare(UNORDERED, self), quiet, nearest).with(AND, number(0xffff_0000))
             }
             (DType::F32, DType::Bool) => self.compare(UNEQUAL, number(0)),
+            (DType::F32, DType::U8) => self.with(MAX, number(0)).with(MIN, Self::of(255.0)).truncated(),
+            (DType::F32, DType::I32) => {
+                let above = Self::of(f64::from(SIGN)).compare(AT_MOST, self);
+                let saturated = Self::pick(above, number(i32::MAX as u32), self.truncated());
+                Self::pick(self.compare(UNORDERED, self), number(0), saturated)
+            }
             (DType::F32, _) | (DType::U32, DType::F32) => return None,
             (DType::Bool, DType::F32) => Self::pick(self, Self::of(1.0), number(0)),
             (DType::Bool, _) => Self::pick(self, number(1), number(0)),

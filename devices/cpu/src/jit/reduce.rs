@@ -64,7 +64,8 @@ fn arrange(Reduce { shape, kept, formula, .. }: &Reduce) -> Option<(Vec<usize>, 
             && shape[axis] >= MANY
             && formula.inputs.iter().all(|view| can_read(view, axis))
     };
-    let dense = order.iter().copied().rfind(is_dense);
+    // A sliding window is dense both along its taps and from one position to the next.
+    let dense = order.iter().copied().filter(is_dense).max_by_key(|&axis| shape[axis]);
     let along = (0..*kept).find(is_close).filter(|_| dense.is_some_and(|axis| axis >= *kept)).or(dense);
     let finest = |axes: &[usize]| axes.iter().copied().rfind(|&axis| Some(axis) != along);
     let roles = [finest(&order[..*kept]), finest(&order[*kept..]), along];

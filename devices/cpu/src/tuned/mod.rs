@@ -17,6 +17,7 @@ mod resample;
 mod rewrite;
 mod shifting;
 mod sliding;
+mod softmax;
 mod stages;
 mod sums;
 mod sweep;
@@ -42,6 +43,7 @@ pub fn prepared<K>(kernel: HostKernel, hold: impl FnOnce(HostKernel) -> K) -> Pr
 pub fn routine(primitive: &Primitive, isa: Isa) -> Option<HostKernel> {
     let plain = || primitive.views().all(|(view, _)| image::is_plain(view));
     match primitive {
+        _ if rewrite::is_better_along_lines(primitive) => None,
         Primitive::Matmul(matmul) => bfloat::kernel(isa, matmul),
         Primitive::Conv(conv) if !rewrite::is_ready(conv) => None,
         Primitive::Conv(conv) if depthwise::suits(conv) => {
@@ -54,6 +56,7 @@ pub fn routine(primitive: &Primitive, isa: Isa) -> Option<HostKernel> {
         Primitive::PoolGrad(grad) if plain() && pool::is_countable(grad) && pool::has_one_layout(grad) => {
             Some(with_vector!(isa, grad.image_grad.dtype, V => pool::gradient::<V>(grad)))
         }
+        Primitive::Softmax(wide) if wide.input.dtype == DType::F64 => softmax::kernel(isa, wide),
         #[cfg(target_arch = "x86_64")]
         Primitive::Map(_) | Primitive::Reduce(_) | Primitive::Softmax(_) => {
             crate::jit::routine(primitive, isa)
@@ -71,6 +74,7 @@ pub fn routine(primitive: &Primitive, isa: Isa) -> Option<HostKernel> {
 /// those weights once, and one that uses them. `None` if that would gain nothing.
 pub fn packed(primitive: &Primitive, isa: Isa, uses: usize) -> Option<Packed> {
     match primitive {
+        _ if rewrite::is_better_along_lines(primitive) => None,
         Primitive::Matmul(matmul) if bfloat::kernel(isa, matmul).is_none() => {
             stages::of_matmul(isa, matmul, uses)?.packed()
         }

@@ -8,10 +8,13 @@ use super::pool::is_countable;
 
 /// With more filters to a channel than this, a depthwise convolution is better left to matrix products.
 const MOST_MULTIPLIED: usize = 8;
+/// The pixels that fill a vector.
+const LONG_LINE: usize = 16;
 
 /// Appends steps that do what `primitive` does, if that leads to a tuned kernel, and says whether it did.
 pub fn rewrite(program: &mut Program, primitive: &Primitive) -> bool {
     match primitive {
+        _ if is_better_along_lines(primitive) => return false,
         Primitive::Conv(conv) if !is_laid_out(conv) => lay_out(program, conv),
         Primitive::Conv(conv) if is_multiplied(conv) => repeat_channels(program, conv),
         // A window of nothing but padding gives the lowest value of the type, which widening would change.
@@ -38,6 +41,21 @@ pub fn rewrite(program: &mut Program, primitive: &Primitive) -> bool {
         _ => return false,
     }
     true
+}
+
+/// Whether windows slide over a single channel, for which the default decomposition is faster. Its vectors then run
+/// along the lines.
+pub fn is_better_along_lines(primitive: &Primitive) -> bool {
+    let (image, result, window) = match primitive {
+        Primitive::Conv(Conv { pass: ConvPass::Forward, image, features, window, .. }) => {
+            (image, features, window)
+        }
+        Primitive::Pool(pool) if !is_separable(pool) => (&pool.image, &pool.pooled, &pool.window),
+        _ => return false,
+    };
+    matches!((&image.shape[..], &result.shape[..]), ([.., 1], &[.., width, 1]) if width >= LONG_LINE)
+        && image.dtype == DType::F32
+        && window.last().is_some_and(|across| across.stride == 1)
 }
 
 /// Whether a convolution needs no rewriting.

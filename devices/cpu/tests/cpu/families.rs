@@ -1,7 +1,7 @@
 //! Every family of random primitives, against the plain reference.
 
 use tfplug_device::expr::Binary;
-use tfplug_device::primitive::{Combiner, Gather, Scatter};
+use tfplug_device::primitive::{Combiner, Conv, ConvPass, Gather, Pool, Pooling, Scatter, Slide};
 use tfplug_device::{DType, Scalar, View};
 use tfplug_device_cpu::Config;
 use tfplug_primitives::FAMILIES;
@@ -68,6 +68,57 @@ fn scatters_that_threads_share() {
         let (indices, combine) = (row_numbers(case, count, rows), case.pick(&[None, Some(Binary::Add)]));
         let flag = Some(case.flag());
         case.program.push(Scatter { target, indices, updates, combine, flag });
+    });
+}
+
+#[test]
+fn scatters_in_slices() {
+    check(24, |case| {
+        let dtype = case.pick(&[DType::F32, DType::F32, DType::F64, DType::I32, DType::U8]);
+        let [rows, count, inner] = [1..300, 70_000..130_000, 1..7].map(|sizes| case.rng.usize(sizes));
+        let [target, updates] = [rows, count].map(|rows| case.array(dtype, &[rows, inner], small));
+        let combine = Some(case.pick(&[Binary::Add, Binary::Add, Binary::Min, Binary::Max]));
+        let (indices, flag) = (row_numbers(case, count, rows), Some(case.flag()));
+        case.signed_zeros = false;
+        case.program.push(Scatter { target, indices, updates, combine, flag });
+    });
+}
+
+#[test]
+fn a_scatter_in_slices_leaves_other_rows_as_they_were() {
+    check(1, |case| {
+        let target = case.array(DType::F32, &[2, 1], |_, dtype| Scalar::float(dtype, -0.0));
+        let indices = case.array(DType::I32, &[200_000], |_, dtype| Scalar::integer(dtype, 0));
+        let updates = case.array(DType::F32, &[200_000, 1], |_, dtype| Scalar::float(dtype, 1.0));
+        case.signed_zeros = true;
+        case.program.push(Scatter { target, indices, updates, combine: Some(Binary::Add), flag: None });
+    });
+}
+
+#[test]
+fn windows_on_one_channel() {
+    check(40, |case| {
+        let [batch, height, width] = [1..4, 4..9, 20..70].map(|sizes| case.rng.usize(sizes));
+        let window = [(); 2].map(|()| {
+            let size = case.rng.usize(1..5);
+            Slide { size, stride: 1, dilation: 1, padding: case.rng.usize(..size) }
+        });
+        let side = |side: usize, slide: Slide| side + 2 * slide.padding + 1 - slide.size;
+        let image = case.array(DType::F32, &[batch, height, width, 1], small);
+        let result =
+            case.array(DType::F32, &[batch, side(height, window[0]), side(width, window[1]), 1], small);
+        case.signed_zeros = false;
+        if case.rng.bool() {
+            return case.program.push(Pool {
+                pooling: Pooling::Max,
+                image,
+                pooled: result,
+                window: window.into(),
+            });
+        }
+        let filter = case.array(DType::F32, &[window[0].size, window[1].size, 1, 1], small);
+        let (pass, window) = (ConvPass::Forward, window.into());
+        case.program.push(Conv { pass, image, filter, features: result, window, groups: 1 });
     });
 }
 

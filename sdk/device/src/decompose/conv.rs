@@ -49,7 +49,7 @@ impl Grouped {
 
     /// Whether each product would have too few terms or results to be worth laying patches out for.
     fn is_depthwise(&self) -> bool {
-        self.depth == 1 && self.groups > 1
+        self.depth == 1 && (self.groups > 1 || self.width == 1)
     }
 
     /// A contiguous filter, or part of the features, as `[groups, rows, width]`.

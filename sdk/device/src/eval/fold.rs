@@ -145,6 +145,7 @@ fn fold_blocks<T: Copy, M: Monoid<T>>(row: &[T], last: [T; LANES]) -> [T; LANES]
         keep_rolled();
     }
     for block in odd {
+        (0..2).for_each(|next| prefetch_onward(block.as_ptr().wrapping_add(next * LANES)));
         even = merge::<T, M>(even, *block);
         keep_rolled();
     }
