@@ -185,10 +185,14 @@ impl Product {
         let small = terms * pitch <= SMALL || pitch <= kernels.width() * size;
         // With few rows, the time goes to reading the right operand.
         let streamed = !dots && !small && rows <= 11 * kernels.height(width);
+        // The gradient of a layer's weights has few rows to repay a copy, and takes its terms a few at a time.
+        let is_gradient =
+            transposed && terms > 128 && rows <= 320 && pitch <= 4096 && isa.width() == Width::Avx512;
         let side_by_side = if dots {
             down.step() == 1
         } else {
-            across.step() == 1 && (small || streamed || !transposed && rows <= 256 && problem.is_neat(isa))
+            across.step() == 1
+                && (small || streamed || is_gradient || !transposed && rows <= 256 && problem.is_neat(isa))
         };
         let right = match packed {
             true => Right::Packed,
@@ -221,6 +225,7 @@ impl Product {
         let depth = match right {
             _ if dots => 4096,
             Right::InPlace if streamed && columns > width => (3 * rows).clamp(STREAMS, 96),
+            Right::InPlace if is_gradient && fetches[1] => 96,
             _ if transposed && (fetches[1] || left == Left::Columns) && columns > width => 96,
             _ if spacing >= 512 && (left == Left::InPlace || isa.width() < Width::Avx512) => 192,
             Right::Copied if fetches[1] && across.step() == 1 && columns > width => 128,
