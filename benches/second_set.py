@@ -104,7 +104,7 @@ def reductions() -> Iterator[Case]:
 def products_and_windows() -> Iterator[Case]:
     yield product(1300, 1900, 1600)
     yield product(4400, 380, 540, form="aB")
-    yield product(300, 6400, 620, form="Ab")
+    yield product(270, 5800, 700, form="Ab")
     yield product(3, 5400, 7700)
     yield product(700, 90, 90, 72)
     yield product(820, 640, 1000, dtype=tf.float64)

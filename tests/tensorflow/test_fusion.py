@@ -104,6 +104,32 @@ def test_the_log_shows_regions_and_programs(capfd):
     assert re.search(r"for \(float32\[3\]\): 2 ops in 1 steps .*\n.* Sin ", log)
 
 
+@pytest.mark.parametrize(
+    "sizes, rates, padding",
+    [
+        ((19,), [3], "SAME"),
+        ((12, 9), [2, 2], "VALID"),
+        ((7, 14), [1, 4], "SAME"),
+        ((6, 5, 9), [2, 1, 3], "SAME"),
+    ],
+)
+def test_a_dilated_layer_and_its_gradients_are_dilated_convolutions(sizes, rates, padding, capfd):
+    def layer(x, kernel):
+        with tf.GradientTape() as tape:
+            tape.watch([x, kernel])
+            y = tf.nn.convolution(x, kernel, padding=padding, dilations=rates)
+            loss = tf.reduce_sum(tf.sin(y))
+        return y, tape.gradient(loss, [x, kernel])
+
+    inputs = np.float32(normal(2, *sizes, 3)), np.float32(normal(*[3] * len(sizes), 3, 4, seed=1) / 4)
+    with tf.device(CPU):
+        expected = to_numpy(layer(*map(tf.constant, inputs)))
+    with fusion("programs"):
+        assert_close(to_numpy(pinned(layer)(*inputs)), expected)
+    convolutions = re.findall(r"= conv\(.*", capfd.readouterr().err)
+    assert len(convolutions) == 3 and all(f"dilation: {rates[-1]}" in line for line in convolutions)
+
+
 @pytest.mark.every_release
 def test_two_handles_of_one_variable_see_each_others_changes():
     def update(a, b):
