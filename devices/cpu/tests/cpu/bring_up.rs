@@ -218,8 +218,7 @@ fn the_report_says_where_each_primitive_runs() {
     assert!(report.passed(), "{report}");
     assert_eq!(report.placed(Placement::Device), ["map", "matmul", "softmax"]);
     assert_eq!(report.placed(Placement::Host), ["reduce", "matmul", "gather", "scatter", "scan", "sort"]);
-    // The device has no softmax in `F64`.
-    let decomposed = ["conv", "pool", "pool_grad", "softmax", "normalize", "top_k", "random", "resample"];
+    let decomposed = ["conv", "pool", "pool_grad", "normalize", "top_k", "random", "resample"];
     assert_eq!(report.placed(Placement::Decomposed), decomposed);
     assert!(report.to_string().contains("on the device (F32); on the host (F16 BF16 F64)"), "{report}");
 }
