@@ -36,6 +36,12 @@ class Machine:
             first, *rest = (line.split() for line in subprocess.check_output(program, text=True).splitlines())
         return Machine(float(first[1]), {int(size): float(rate) for _, size, rate in rest})
 
+    @staticmethod
+    def best(samples: "list[Machine]") -> "Machine":
+        """Other work on the machine only ever lowers a rate."""
+        rates = {size: max(one.bandwidths[size] for one in samples) for size in samples[0].bandwidths}
+        return Machine(max(one.flops for one in samples), rates)
+
     def limit(self, demand: Demand) -> tuple[float, str]:
         """The time, and what sets it."""
         bandwidth = float(np.interp(demand.traffic, list(self.bandwidths), list(self.bandwidths.values())))

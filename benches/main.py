@@ -23,6 +23,8 @@ LIBRARY = Path(os.environ.get("TFPLUG_BUILD", ROOT / "target/release"), "libtfpl
 PAGE, CHART = ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg"
 SETS = {"first": first_set.cases, "second": second_set.cases}
 CONTENDERS = {TENSORFLOW: (None, False), XLA: (None, True), PLUGIN: (LIBRARY, False)}
+# The machine's peak rates are measured this often.
+ROWS_PER_SAMPLE = 80
 
 
 def chosen_cases(options: argparse.Namespace) -> list[Case]:
@@ -83,10 +85,15 @@ def main() -> int:
     if options.list:
         print("\n".join(case.title for case in cases))
         return 0
-    results = list(run(cases, options))
+    results: list[Result] = []
+    rates = []
+    for result in run(cases, options):
+        if len(results) % ROWS_PER_SAMPLE == 0 and not options.quick:
+            rates.append(Machine.measure())
+        results.append(result)
     passed = len(results) == len(cases)
     if results and not options.quick:
-        text = report.markdown(results, Machine.measure())
+        text = report.markdown(results, Machine.best([*rates, Machine.measure()]))
         print(text, end="")
         if options.update and passed:
             PAGE.write_text(f"{PAGE.read_text().partition(report.MARKER)[0]}{report.MARKER}\n\n{text}")
